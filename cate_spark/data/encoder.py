@@ -59,6 +59,8 @@ class Encoder:
 
     spec: Spec
     columns: tuple[Column, ...]  # free ones first; a very wide table keeps only some of its priced columns
+    # Whether values beside a `no_hit` status are read. Models of formats 1 and 2 learnt from them.
+    reads_no_hits: bool = False
 
     @classmethod
     def fit(cls, spec: Spec, cells: Cells) -> Encoder:
@@ -105,6 +107,7 @@ class Encoder:
 
         Without a status column, a record holds a product if any of the product's cells has a value. In training data
         (`history`), a product with only empty cells counts as a no-hit, unless its config says `blank: not_bought`.
+        A no-hit has no values, whatever its cells say, so that it is scored alike however it was delivered.
         """
         size = len(cells[self.columns[0].name])
         row_errors = row_errors or RowErrors(size)
@@ -124,8 +127,9 @@ class Encoder:
         answered, answered_no_hit = self._answers(cells, filled, row_errors)
         held, no_hit = _with_backups(self.spec, answered, answered_no_hit)
 
+        has_values = held if self.reads_no_hits else held & ~no_hit
         for index, column in enumerate(self.columns):
-            shown = True if column.product == FREE else held[column.product]
+            shown = True if column.product == FREE else has_values[column.product]
             if column in unreadable and not column.is_category:
                 cause = _UNREADABLE[column.kind]
                 row_errors.add(unreadable[column] & shown, column.name, cause, cells[column.name])

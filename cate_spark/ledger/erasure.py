@@ -195,7 +195,9 @@ class _Eraser:
             elif table in (STATE, REMOVED):
                 keys = pa.array(map(self._new_key, ids.filter(is_found).to_pylist()), pa.string())
                 rows = rows.set_column(0, rows.field(0), pc.replace_with_mask(ids, pa.array(is_found), keys))
-                yield _zeroed(rows, "values_hash", is_found) if table == STATE else rows
+                for name in ("values_hash", "prior_hash") if table == STATE else ():
+                    rows = _zeroed(rows, name, is_found)
+                yield rows
             else:
                 yield rows.filter(~is_found)
 

@@ -61,6 +61,8 @@ class OrderTable:
     corrected: Ints  # the date on which a correction last replaced its answer, or 0
     last_seen: Ints  # the date on which its record was last in the incoming table, or IN_LATEST_RUN
     lapsed: Ints  # 1 if its record has since come back as a new application, which may buy the product again
+    # For a backup's order, a hash of the values that its columns already had, which are not its answer. Otherwise 0.
+    prior_hash: Ints
 
     def __len__(self) -> int:
         return len(self.record)
@@ -273,6 +275,7 @@ def issue(
         corrected=np.zeros(size, np.int32),
         last_seen=np.full(size, IN_LATEST_RUN, np.int32),
         lapsed=np.zeros(size, np.int8),
+        prior_hash=np.zeros(size, np.int64),
     )
 
 

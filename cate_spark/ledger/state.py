@@ -62,6 +62,7 @@ _NUMBERS = {
     "corrected": pa.int32(),
     "last_seen": pa.int32(),
     "lapsed": pa.int8(),
+    "prior_hash": pa.int64(),
 }
 # OrderTable says what each column means.
 STATE_SCHEMA = pa.schema(

@@ -41,10 +41,10 @@ def kept_records(step: RecordStep, result: StepResult, predictions: Columns) -> 
     cells: Cells = {name: column.take(scored) for name, column in result.merged.cells.items()}
     if step.merger:
         cells = _with_settled_types(model.encoder, cells, step.merger.names, len(scored))
-    # A record that could not be scored must not hide the complete row that an earlier run has of it.
-    is_kept = (decisions.status != PROVISIONAL) & ~(result.closed.needs_cells | result.unknown.lacks_inputs)[
-        scored
-    ]
+    # A record that could not be scored must not hide the complete row that an earlier run has of it. Once that row is
+    # recalled, tonight's has all of its data, and must replace it so that the old inputs are never scored again.
+    is_partial = (result.closed.needs_cells & ~result.facts.is_recalled) | result.unknown.lacks_inputs
+    is_kept = (decisions.status != PROVISIONAL) & ~is_partial[scored]
     columns = {
         **_kept_inputs(model.spec, cells, decisions.batch, step.inputs),
         EXPLORED: pa.array(result.state.explored),

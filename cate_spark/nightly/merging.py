@@ -26,7 +26,7 @@ from cate_spark.data.cells import has_value, is_filled
 from cate_spark.data.column import FREE
 from cate_spark.data.encoder import Cells, Encoder, read_status
 from cate_spark.ledger.answers import LACKING_FLAGS, Match
-from cate_spark.ledger.orders import EVENTS, HIT, NO_HIT, NONE, Answers, OrderTable
+from cate_spark.ledger.orders import EVENTS, HIT, NONE, OrderTable
 from cate_spark.ledger.products import ProductChanges
 from cate_spark.nightly.buckets import Facts
 
@@ -212,9 +212,7 @@ def may_have_supplied(spec: Spec, product: int, incoming: Cells, orders: OrderTa
     """Returns which orders are of this product or its backups. If the table marks any as hit, only those count."""
     names, nothing = spec.marker_columns("status"), pa.nulls(size, pa.string())
     sources = np.array([product, *spec.backup_chains.get(product, ())])
-    is_hit = np.array(
-        [read_status(incoming.get(names.get(s, ""), nothing)) == statuses.HIT for s in sources]
-    )
+    is_hit = np.array([read_status(incoming.get(names.get(s, ""), nothing)) == statuses.HIT for s in sources])
     is_possible = is_hit | ~is_hit.any(axis=0)
     return ((orders.product == sources[:, None]) & is_possible[:, orders.record]).any(axis=0)
 
@@ -242,28 +240,6 @@ def supplied_cells(spec: Spec, answers: pa.Table, match: Match, size: int) -> Su
             name: is_true(flags[name].take(hits)) for name in spec.products[primary].columns if name in flags
         }
     return SuppliedCells(cells, lacking)
-
-
-def credit_backups(spec: Spec, cells: Cells, table: OrderTable, answers: Answers, size: int) -> Cells:
-    """Returns the cells, marking an ordered backup as hit where its columns have data but no source is marked hit."""
-    if not (spec.backups and (table.product >= len(spec.products)).any()):
-        return cells
-    cells, names, nothing = dict(cells), spec.marker_columns("status"), pa.nulls(size, pa.string())
-    outcome = np.maximum(table.state, answers.event_by_order(len(table)))
-    # If several sources were ordered, credit the one in the latest review period, then a hit, then the latest order.
-    precedence = (2 * table.period.astype(np.int64) + (outcome == HIT)) << 32 | np.arange(len(table))
-    claims = np.append(np.where(outcome == NO_HIT, NONE, precedence), NONE)
-    claims = claims[table.latest((len(spec.orderable), size))]
-    for product, chain in spec.backup_chains.items():
-        members = [product, *chain]
-        stated = np.array([read_status(cells.get(names[each], nothing)) for each in members])
-        values = (cells.get(name, nothing) for name in spec.products[product].columns)
-        unexplained = np.any(list(map(has_value, values)), axis=0) & ~(stated == statuses.HIT).any(axis=0)
-        claimant = claims[members].argmax(axis=0)
-        for place, backup in enumerate(chain, 1):
-            theirs = unexplained & (claimant == place) & (stated[place] == statuses.UNANSWERED)
-            cells[names[backup]] = overlay(theirs, pa.repeat("hit", size), cells.get(names[backup]))
-    return cells
 
 
 def status_cells(is_answered: Flags, is_no_hit: Flags) -> pa.Array:

@@ -32,12 +32,13 @@ from cate_spark.ledger.products import ProductChanges
 from cate_spark.model.decide import decide
 from cate_spark.model.model import FINAL, INCOMPLETE, Decisions, Model
 from cate_spark.model.target import target_for
+from cate_spark.nightly.backup_credit import credit_backups, prior_hashes
 from cate_spark.nightly.buckets import Facts
 from cate_spark.nightly.carrying import CarryStatus
 from cate_spark.nightly.corrected_cells import without_uncorrected
 from cate_spark.nightly.final_results import ClosedRecords
 from cate_spark.nightly.incoming import RuleConditions
-from cate_spark.nightly.merging import CellMerger, MergedCells, credit_backups, supplied_cells, table_cells
+from cate_spark.nightly.merging import CellMerger, MergedCells, supplied_cells, table_cells
 from cate_spark.nightly.unknown_cells import UnknownCells
 from cate_spark.policy.record_state import MISSING, PENDING, RecordState
 from cate_spark.policy.rules import apply_rules, max_ages, read_dates, without_stale_data
@@ -159,7 +160,11 @@ class RecordStep:
             exploration=exploration,
             decisions=decisions,
             settlement=replace(settlement, order_table=orders),
-            line_orders=replace(line_orders, last_seen=absences.last_seen.take(lines.record)),
+            line_orders=replace(
+                line_orders,
+                last_seen=absences.last_seen.take(lines.record),
+                prior_hash=prior_hashes(self.model.spec, merged.cells, line_orders),
+            ),
             blank_counts=blank_counts,
             compared=len(compared),
             comparison=comparison,
@@ -177,7 +182,7 @@ class RecordStep:
         merged = table_cells(spec, self.changes, facts)
         if self.merger:
             merged = self.merger.merge(facts, merged, supplied_cells(spec, answers, match, size))
-        cells = credit_backups(spec, merged.cells, match.orders, match.answers, size)
+        cells = credit_backups(spec, merged.cells, facts.incoming, match.orders, match.answers, size)
         return match, replace(merged, cells=cells, was_uncorrected=was_uncorrected)
 
     def rule_cells(self, facts: Facts, merged: MergedCells) -> Cells:

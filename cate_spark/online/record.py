@@ -95,10 +95,12 @@ class RecordReader:
             math.nan if (cell := fields.get(name)) is None else read(cell) for name, read in self._readers
         ]
         answered, no_hits = self._answers(fields, values)
-        self._keep_only(values, {self._primary_of[source] for source in answered})
+        hits = {self._primary_of[source] for source in answered - no_hits}
+        self._keep_only(
+            values, {self._primary_of[each] for each in answered} if self._encoder.reads_no_hits else hits
+        )
         if UNREADABLE in values:
             raise UnreadableRecordError
-        hits = {self._primary_of[source] for source in answered - no_hits}
         stale = {
             source
             for source, name, days in self._dated

@@ -187,6 +187,11 @@ def _agreement_from_2(fields: Fields) -> Fields:
     return fields | {"wrongly_given": tuple((wrong / records).tolist())}
 
 
+def _encoder_from_2(fields: Fields) -> Fields:
+    """Goes on reading the values beside a `no_hit` status, since the model learnt from them."""
+    return fields | {"reads_no_hits": True}
+
+
 def _spec_from_2(fields: Fields) -> Fields:
     """Sets which score band is best, if the names do not tell: the first or last, whichever gets no reason codes."""
     bands, reasons = fields.get("bands"), fields.get("reasons")
@@ -202,4 +207,5 @@ _MIGRATIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
     "model": {1: _model_from_1},
     "agreement": {2: _agreement_from_2},
     "spec": {2: _spec_from_2},
+    "encoder": {2: _encoder_from_2},
 }

@@ -149,6 +149,69 @@ def test_bad_values_that_stay_in_a_joined_table_are_not_scored_after_their_corre
     assert "differ from its correction" not in run.printed
 
 
+def test_an_unanswered_backup_order_does_not_let_corrected_values_back_in(nights, tmp_path):
+    people = scorecards.applicants(40, 1).drop(columns="score")
+    first = nights.score(people[[*FREE, "rent"]])
+    people = people[people.id.isin(first.orders.id)]
+    down = nights.score(people[[*FREE, "rent"]], "rules.bureau.available=false", on=8)
+    assert set(down.orders["product"]) == {"second"}
+    bad = people.assign(debt=-people.debt, bureau_status="hit")
+    nights.score(bad, on=9)
+    nights.score(bad[:0], on=10, flags=["--correction", answers(first, people, tmp_path, "good")[1]])
+    run = nights.score(bad, on=11)
+    assert f"{len(bad)} incoming rows have a vendor's values that differ" in run.printed
+    assert decisions(run) == true_decisions(people, decisions(run))
+
+
+@pytest.mark.parametrize("bad_name", ["bad", "renamed"])
+def test_a_correction_stands_under_a_version_that_reads_other_columns(nights, train, tmp_path, bad_name):
+    people = scorecards.applicants(60, 1)
+    first = nights.score(people[FREE])
+    bad = answers(first, people, tmp_path, "bad", debt=-people.debt)
+    nights.score(people[FREE], on=1, flags=bad)
+    good = answers(first, people, tmp_path, "right")
+    nights.score(people[FREE], on=1, flags=["--correction", good[1], *bad])
+
+    narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
+    store(train(without=["cash"], products=narrow), nights.model)
+    bad = answers(first, people, tmp_path, bad_name, debt=-people.debt)
+    run = nights.score(people[FREE], KEEP, on=2, flags=[*bad, *good[:2]])
+    scored = run.records.dropna(subset="debt").set_index("id").debt
+    assert len(scored) > 20
+    assert scored.to_dict() == people.set_index("id").debt[scored.index].to_dict()
+
+
+def test_a_correction_is_scored_with_the_inputs_that_the_record_last_came_with(nights, tmp_path):
+    keys = CARRY, KEEP, "overrides=[{when: age > 90, decision: withdrawn}]"
+    people = scorecards.applicants(20, 1)
+    first = nights.score(people[[*FREE, "rent"]], *keys)
+    people, nobody = people[people.id.isin(first.orders.id)], people[FREE][:0]
+    assert set(decisions(nights.score(people[[*FREE, "rent"]].assign(age=99), *keys, on=1)).values()) == {
+        "withdrawn"
+    }
+    nights.score(nobody, *keys, on=2, flags=answers(first, people, tmp_path, "bad", debt=-people.debt))
+    assert set(nights.score(people[FREE], *keys, on=3).predictions.status) == {"incomplete"}
+    run = nights.score(
+        nobody, *keys, on=4, flags=["--correction", answers(first, people, tmp_path, "good")[1]]
+    )
+    assert decisions(run) == true_decisions(people, people.id)
+
+
+@pytest.mark.parametrize("backup_status", [{}, {"second_status": None}])
+def test_a_code_that_comes_with_a_no_hit_is_not_the_backups_answer(nights, backup_status):
+    people = scorecards.applicants(30, 1).drop(columns="score")
+    people = people[people.id.isin(nights.score(people[[*FREE, "rent"]]).orders.id)]
+    coded = people.assign(debt=0.0, cash=0.0, bureau_status="no_hit", **backup_status)
+    assert set(nights.score(coded, on=1).orders["product"]) == {"second"}
+    waiting = nights.score(coded, on=2)
+    assert (set(waiting.plans.action), len(waiting.ledger), decisions(waiting)) == ({"pending"}, 0, {})
+    answered = nights.score(
+        people.assign(bureau_status="no_hit", **dict.fromkeys(backup_status, "hit")), on=3
+    )
+    assert set(map(tuple, answered.ledger[["product", "event"]].values)) == {("second", "hit")}
+    assert decisions(answered) == true_decisions(people, people.id)
+
+
 @pytest.mark.parametrize("keeps_records", [True, False])
 def test_final_is_final(nights, train, tmp_path, keeps_records):
     people, keys = scorecards.applicants(60, 1), (CARRY, f"keep_records={keeps_records}")

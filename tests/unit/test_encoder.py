@@ -113,6 +113,16 @@ def test_labels(positive, values, expected):
     assert classes.read(pa.array(values)).tolist() == expected
 
 
+def test_a_no_hit_has_no_values_whatever_its_cells_say():
+    for history in (False, True):
+        batch, row_errors = encode(
+            history=history, a=[9003, None], b=["no file", None], bureau_status=["no_hit"] * 2
+        )
+        assert np.isnan(batch.values[1:]).all()
+        assert batch.held.all()
+        assert not row_errors.reasons
+
+
 def test_zero_no_hit_and_not_bought_are_three_states():
     rng = np.random.default_rng(0)
     score = rng.choice([0, 1, np.nan], 1500)
