@@ -160,9 +160,10 @@ def _overrides(rng, config):
 
 
 def answer(rng, spec, source, truth):
-    """Returns the fields that a vendor's answer adds to a record. Any source may say no-hit, even beside values."""
+    """Returns the fields that a vendor's answer adds to a record. A no-hit may come with values, as codes do."""
     primary = spec.primary_of[[each.name for each in spec.orderable].index(source)]
     values = {name: truth[name] for name in spec.products[primary].columns}
     if all(map(pd.isna, values.values())) or rng.random() < 0.25 * (primary in spec.backup_chains):
-        return (values if rng.random() < 0.3 else {}) | {f"{source}_status": "no_hit"}
+        has_codes = source == spec.products[primary].name and rng.random() < 0.3
+        return (values if has_codes else {}) | {f"{source}_status": "no_hit"}
     return values | {f"{source}_status": "hit"}

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from cate_spark.arrays import Flags, Ints
+from cate_spark.data import encoder as statuses
 from cate_spark.data.cell_tables import overlay
 from cate_spark.data.cells import has_value, to_days
-from cate_spark.data.encoder import Cells, Encoder
+from cate_spark.data.encoder import Cells, Encoder, read_status
 from cate_spark.ledger.answers import typed_cells, values_hashes
 from cate_spark.ledger.orders import HIT, NO_HIT, NONE, OrderTable
 from cate_spark.nightly.merging import may_have_supplied
@@ -42,7 +43,9 @@ def without_uncorrected(
             cells[name] = overlay(is_replaced, None, cells[name])
         for source in sources:
             if (name := encoder.status_columns.get(source, "")) in cells:
-                cells[name] = overlay(is_replaced & (orders.product[last] == source), None, cells[name])
+                # Another source's hit goes too, since without the values it would pass for an empty answer.
+                is_void = (orders.product[last] == source) | (read_status(cells[name]) == statuses.HIT)
+                cells[name] = overlay(is_replaced & is_void, None, cells[name])
         had_any |= is_replaced
     return cells, had_any
 

@@ -163,6 +163,19 @@ def test_an_unanswered_backup_order_does_not_let_corrected_values_back_in(nights
     assert decisions(run) == true_decisions(people, decisions(run))
 
 
+def test_values_that_are_set_aside_leave_no_empty_hit_of_the_backup(nights, tmp_path):
+    people = scorecards.applicants(40, 1).drop(columns="score")
+    down = nights.score(people[[*FREE, "rent"]], "rules.bureau.available=false", "orders.retries=0")
+    people = people[people.id.isin(down.orders.id)]
+    second = nights.score(people[[*FREE, "rent"]], "orders.retries=0", on=8)
+    assert set(second.orders["product"]) == {"bureau"}
+    bad = people.assign(debt=-people.debt, bureau_status="hit", second_status="hit")
+    nights.score(bad, on=9)
+    nights.score(bad[:0], on=10, flags=["--correction", answers(second, people, tmp_path, "good")[1]])
+    run = nights.score(bad, on=11)
+    assert (set(run.predictions.status), len(run.orders)) == ({"incomplete"}, 0)
+
+
 @pytest.mark.parametrize("bad_name", ["bad", "renamed"])
 def test_a_correction_stands_under_a_version_that_reads_other_columns(nights, train, tmp_path, bad_name):
     people = scorecards.applicants(60, 1)
