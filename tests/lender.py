@@ -365,11 +365,16 @@ class Lender:
             # Some lenders forget to correct their own table.
             news |= {id_: (data, self.orders[id_].answered) for id_, data in self.uncorrected.items()}
             for row, person in zip(rows, people, strict=True):
-                for order in sorted(person.orders, key=lambda order: order.source != "second"):
-                    if order.answer or order.id in news:
-                        data, day = news.get(order.id, (order.data, order.answered))
-                        row |= {f"{order.source}_status": "hit" if data else "no_hit"} | (data or {})
-                        row[f"{order.source}_as_of"] = FIRST_DAY + timedelta(day)
+                answers = [
+                    (order.source, *news.get(order.id, (order.data, order.answered)))
+                    for order in person.orders
+                    if order.answer or order.id in news
+                ]
+                # Fresh data is written over stale data, and the bureau's over its backup's.
+                answers.sort(key=lambda each: (not self._is_stale(each[0], each[2]), each[0] != "second"))
+                for source, data, day in answers:
+                    row |= {f"{source}_status": "hit" if data else "no_hit"} | (data or {})
+                    row[f"{source}_as_of"] = FIRST_DAY + timedelta(day)
         return self._save(rows, schema)
 
     def _check(self, inputs, manifest):
@@ -392,7 +397,7 @@ class Lender:
         for person in inputs.people:
             self._note_arrival(person, day)
             if self.way == "joined":
-                self._note_joined_data(person, day)
+                self._note_joined_data(person)
         for row in plans:
             if row["action"] == "order":
                 self._send(row, inputs)
@@ -429,6 +434,9 @@ class Lender:
         self.seen["unknown column"] += any("which nothing asked" in each for each in manifest["warnings"])
         self.seen["late"] += sum(own["late"] for own in manifest.get("vendor_rows", {}).values())
 
+    def _is_stale(self, source, answered):
+        return self.has_max_age and "debt" in COLUMNS[source] and self.day - answered > MAX_AGE
+
     def _is_known(self, person):
         return self.people.get(person.id) is person
 
@@ -439,12 +447,11 @@ class Lender:
             person.new_since = day
         person.seen = day
 
-    def _note_joined_data(self, person, day):
+    def _note_joined_data(self, person):
         """A table does not say which order its data answers, so a late answer settles a newer order too."""
         for order in {order.source: order for order in person.orders}.values():
             late = person.answer(order.source)
-            ages = self.has_max_age and "debt" in order.columns
-            if late and not order.answer and not (ages and day - late.answered > MAX_AGE):
+            if late and not order.answer and not self._is_stale(order.source, late.answered):
                 order.answer, order.answered, order.data = late.answer, late.answered, late.data
 
     def _send(self, row, inputs):
@@ -457,8 +464,9 @@ class Lender:
         order = self.orders.setdefault(row["order_id"], Order(row["order_id"], person, source))
         assert (order.person, order.source) == (person, source), "an order id is used again"
         for other in person.orders:
-            is_stale = self.has_max_age and "debt" in COLUMNS[source] and day - other.answered > MAX_AGE
-            is_past = other.answer and (is_stale or other.issued < person.new_since)
+            is_past = other.answer and (
+                self._is_stale(source, other.answered) or other.issued < person.new_since
+            )
             if other.source == source:
                 assert not other.is_owed(day) or is_past, "paid for twice"
                 assert other is order or other.period != person.period, "paid for twice in a review period"
