@@ -246,7 +246,9 @@ class AnswerMatcher:
         """Returns the orders with their answers replaced by any corrections that differ, and the rows that did so."""
         rows = rows.take(rows.corrects & (rows.event >= NO_HIT) & table.is_answered[rows.order])
         rows = rows.take(np.unique(rows.order, return_index=True)[1])
-        rows = rows.take(np.abs(table.values_hash[rows.order]) != rows.values_hash)
+        # Two no-hits are the same answer, though their hashes differ if the model's columns have changed.
+        has_hit = (rows.event == HIT) | (table.state[rows.order] == HIT)
+        rows = rows.take(has_hit & (np.abs(table.values_hash[rows.order]) != rows.values_hash))
         if not len(rows.row):
             return table, rows
         standing = table.take(rows.order)

@@ -194,6 +194,19 @@ def test_a_correction_stands_under_a_version_that_reads_other_columns(nights, tr
     assert scored.to_dict() == people.set_index("id").debt[scored.index].to_dict()
 
 
+def test_a_no_hit_that_is_stated_again_under_other_columns_is_no_correction(nights, train, tmp_path):
+    people = scorecards.applicants(20, 1)
+    first = nights.score(people[FREE], CARRY)
+    no_hits = answers(first, people, tmp_path, "empty", debt=None, cash=None, rent=people.rent)
+    nights.score(people[FREE][:0], CARRY, "gates.dead_feeds=warn", on=1, flags=no_hits)
+    narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
+    store(train(without=["cash"], products=narrow), nights.model)
+    run = nights.score(
+        people[FREE][:0], CARRY, "gates.dead_feeds=warn", on=2, flags=["--correction", no_hits[1]]
+    )
+    assert counts(run, "bureau").keys() == {"repeated"}
+
+
 def test_a_correction_is_scored_with_the_inputs_that_the_record_last_came_with(nights, tmp_path):
     keys = CARRY, KEEP, "overrides=[{when: age > 90, decision: withdrawn}]"
     people = scorecards.applicants(20, 1)
