@@ -567,11 +567,14 @@ class Lender:
             data |= person.answer(source).data if source in used else {}
         answers = [person.answer(source) for source in ("bureau", "second") if source in used]
         if hits := [order.data for order in answers if order.data]:
+            # A joined table does not say which source filled a cell.
+            is_in_table = self.way == "joined" and any("inquiries" in (o.data or ()) for o in person.orders)
             for hit in hits:
                 # A column that the answer lacked is not empty, so no exact score may be given without it.
                 yield from [data | hit] * (
                     "inquiries" in hit
                     or not version.has_inquiries
+                    or is_in_table
                     or len(person.orders) > len({o.source for o in person.orders})
                 )
         else:
