@@ -54,9 +54,10 @@ def prior_hashes(spec: Spec, cells: Cells, orders: OrderTable) -> Ints:
     """Returns, for each backup's order, a hash of its record's values in that backup's columns, and otherwise 0."""
     hashes = np.zeros(len(orders), np.int64)
     for product, chain in spec.backup_chains.items():
-        names = [name for name in spec.products[product].columns if name in cells]
-        if names and len(own := np.flatnonzero(np.isin(orders.product, chain))):
-            values = {name: cells[name].take(orders.record[own]) for name in names}
+        if len(own := np.flatnonzero(np.isin(orders.product, chain))):
+            records, nothing = orders.record[own], pa.nulls(len(own), pa.string())
+            names = spec.products[product].columns
+            values = {name: cells[name].take(records) if name in cells else nothing for name in names}
             has_any = np.any(list(map(has_value, values.values())), axis=0)
             hashes[own] = row_hashes(values, np.ones(len(own), np.int64)) * has_any
     return hashes

@@ -16,6 +16,7 @@ from cate_spark.data.cells import has_value, to_days
 from cate_spark.data.encoder import Cells, Encoder, read_status
 from cate_spark.ledger.answers import typed_cells, values_hashes
 from cate_spark.ledger.orders import HIT, NO_HIT, NONE, OrderTable
+from cate_spark.nightly.backup_credit import prior_hashes
 from cate_spark.nightly.merging import may_have_supplied
 
 
@@ -26,11 +27,20 @@ def without_uncorrected(
     spec, cells, had_any = encoder.spec, dict(incoming), np.zeros(size, bool)
     if not orders.corrected.any():
         return incoming, had_any
+    # The table's data may answer a later order than the corrected one. But a corrected hit comes first in its review
+    # period, and values that were there before a backup's order are not its answer.
+    is_corrected_hit = (orders.corrected > 0) & (orders.state == HIT)
+    precedence = (2 * orders.period.astype(np.int64) + is_corrected_hit) << 32 | np.arange(len(orders))
+    precedence = np.append(precedence, NONE)
+    predates_order = (orders.prior_hash != 0) & (orders.prior_hash == prior_hashes(spec, incoming, orders))
+    predates_order &= orders.state != HIT
+    corrected_sources = set(orders.product[orders.corrected > 0].tolist())
     for number, product in enumerate(spec.products):
-        sources = [number, *spec.backup_chains.get(number, ())]
-        # The table's data may be the answer to a later order than the corrected one.
-        is_possible = may_have_supplied(spec, number, incoming, orders, size)
-        last = orders.latest((len(spec.orderable), size), is_possible).max(axis=0)
+        if corrected_sources.isdisjoint(sources := [number, *spec.backup_chains.get(number, ())]):
+            continue
+        is_possible = may_have_supplied(spec, number, incoming, orders, size) & ~predates_order
+        candidates = orders.latest((len(spec.orderable), size), is_possible)[sources]
+        last = candidates[precedence[candidates].argmax(axis=0), np.arange(size)]
         records = np.flatnonzero(
             (last != NONE) & (orders.corrected[last] > 0) & (orders.values_hash[last] > 0)
         )

@@ -163,7 +163,7 @@ class RecordStep:
             line_orders=replace(
                 line_orders,
                 last_seen=absences.last_seen.take(lines.record),
-                prior_hash=prior_hashes(self.model.spec, merged.cells, line_orders),
+                prior_hash=prior_hashes(self.model.spec, facts.incoming, line_orders),
             ),
             blank_counts=blank_counts,
             compared=len(compared),

@@ -163,17 +163,32 @@ def test_an_unanswered_backup_order_does_not_let_corrected_values_back_in(nights
     assert decisions(run) == true_decisions(people, decisions(run))
 
 
-def test_values_that_are_set_aside_leave_no_empty_hit_of_the_backup(nights, tmp_path):
-    people = scorecards.applicants(40, 1).drop(columns="score")
-    down = nights.score(people[[*FREE, "rent"]], "rules.bureau.available=false", "orders.retries=0")
-    people = people[people.id.isin(down.orders.id)]
-    second = nights.score(people[[*FREE, "rent"]], "orders.retries=0", on=8)
-    assert set(second.orders["product"]) == {"bureau"}
+@pytest.mark.parametrize("day_of_outage", [0, 8])
+def test_corrected_values_are_set_aside_when_the_backup_has_a_hit_too(nights, tmp_path, day_of_outage):
+    people, runs = scorecards.applicants(40, 1).drop(columns="score"), {}
+    for day in (0, 8):
+        keys = "orders.retries=0", f"rules.bureau.available={day != day_of_outage}"
+        run = nights.score(people[[*FREE, "rent"]], *keys, on=day)
+        runs[run.orders["product"].iloc[0]], people = run, people[people.id.isin(run.orders.id)]
+    assert runs.keys() == {"bureau", "second"}
     bad = people.assign(debt=-people.debt, bureau_status="hit", second_status="hit")
     nights.score(bad, on=9)
-    nights.score(bad[:0], on=10, flags=["--correction", answers(second, people, tmp_path, "good")[1]])
+    nights.score(bad[:0], on=10, flags=["--correction", answers(runs["bureau"], people, tmp_path, "good")[1]])
     run = nights.score(bad, on=11)
     assert (set(run.predictions.status), len(run.orders)) == ({"incomplete"}, 0)
+
+
+def test_values_that_are_corrected_to_a_no_hit_are_not_the_backups_answer(nights, tmp_path):
+    people, keys = scorecards.applicants(30, 1).drop(columns="score"), ("gates.dead_feeds=warn",)
+    first = nights.score(people[[*FREE, "rent"]])
+    people = people[people.id.isin(first.orders.id)]
+    bad = people.assign(debt=-people.debt)
+    nights.score(bad, on=1)
+    correction = ["--correction", answers(first, people, tmp_path, "empty", debt=None, cash=None)[1]]
+    assert set(nights.score(bad, *keys, on=2, flags=correction).orders["product"]) == {"second"}
+    waiting = nights.score(bad, *keys, on=3)
+    assert (set(waiting.plans.action), decisions(waiting)) == ({"pending"}, {})
+    assert decisions(nights.score(people, *keys, on=4)) == true_decisions(people, people.id)
 
 
 @pytest.mark.parametrize("bad_name", ["bad", "renamed"])
