@@ -58,13 +58,17 @@ class FieldLayout:
         self.eligible = {source: bind(rule.eligible) for source, rule in rules.items() if rule.eligible}
         self.required = {source: bind(rule.required) for source, rule in rules.items() if rule.required}
         self._overrides, self._statuses = [bind(each.when) for each in overrides.items], overrides.statuses
+        self._bought = overrides.bought
 
     def met_overrides(self, record: Record) -> list[int]:
         """Returns the overrides whose conditions are true, whether or not the record holds the products they read."""
         if not self._overrides:
             return []
-        statuses = {name: self._status(record, source) for source, name in self._statuses.items()}
-        fields = FieldViews({**record.fields, **statuses} if statuses else record.fields)
+        known = {name: self._status(record, source) for source, name in self._statuses.items()}
+        if record.no_hits:
+            no_hits = record.held - {self._primary_of[source] for source in record.answered - record.no_hits}
+            known |= {name: None for name, product in self._bought.items() if product in no_hits}
+        fields = FieldViews({**record.fields, **known} if known else record.fields)
         return [number for number, is_met in enumerate(self._overrides) if is_met(fields)]
 
     def _status(self, record: Record, source: int) -> str | None:

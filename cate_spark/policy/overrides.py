@@ -19,6 +19,7 @@ from cate_spark.conditions.condition import Condition
 from cate_spark.config.names import by_name_key, match_names, name_key
 from cate_spark.config.operations import Override
 from cate_spark.config.spec import Spec
+from cate_spark.data.cell_tables import overlay
 from cate_spark.data.encoder import Cells, EncodedBatch
 from cate_spark.errors import ConfigError
 
@@ -143,13 +144,23 @@ class OverrideList:
         """Returns which records meet each condition, or None if there are no overrides.
 
         A column that `cells` lacks is empty. Each `<product>_status` comes from `batch`, which knows of every no-hit.
+        A no-hit's columns are empty too, so that a vendor's code such as 9003 never decides a record as a value.
         """
         if not self:
             return None
         size, exact = len(batch), self._exact(self.names)
         own = {name: cells[name] if name in cells else pa.nulls(size, pa.string()) for name in self.names}
+        own |= {
+            name: overlay(batch.no_hit[product], None, own[name]) for name, product in self.bought.items()
+        }
         own |= {name: _statuses(self.spec, batch, source) for source, name in self.statuses.items()}
         return MetOverrides(self, np.array([each.evaluate(own, size, exact) for each in self.conditions]))
+
+    @cached_property
+    def bought(self) -> dict[str, int]:
+        """The products' columns that the conditions read, each with the number of its product."""
+        owners = {name: number for number, each in enumerate(self.spec.products) for name in each.columns}
+        return {name: owners[name] for name in self.names if name in owners}
 
     @cached_property
     def statuses(self) -> dict[int, str]:

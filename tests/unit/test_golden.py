@@ -7,6 +7,7 @@ from datetime import date
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -42,6 +43,15 @@ def test_a_stored_model_opens_whole_and_answers_as_it_did(folder):
         if "decision" in expected:  # format 2 also gave one to a record that still waited for data
             expected["decision"] = expected.decision.where(expected.status == "final", None)
         pd.testing.assert_frame_equal(table[list(expected)], expected, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_only_a_model_of_an_older_format_reads_the_values_beside_a_no_hit(version):
+    folder = GOLDEN / f"format-{version}"
+    encoder = ModelStore(folder / "models/waterfall").open().model().encoder
+    records = pd.read_parquet(folder / "records.parquet").assign(signal0=9003.0, signal0_status="no_hit")
+    batch, _ = encoder.encode({name: pa.array(column) for name, column in records.items()})
+    assert (batch.values == 9003).any() == (version < 3)
 
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.glob("format-*")), ids=lambda folder: folder.name)

@@ -10,7 +10,7 @@ import pytest
 
 import cate_spark
 from cate_spark.config.mapping import to_mapping
-from cate_spark.config.operations import Gates, Override
+from cate_spark.config.operations import Gates, Operations, Override
 from cate_spark.config_file.config import Config, load_config
 from cate_spark.errors import ConfigError, DataError
 from cate_spark.evaluation.experiment import Experiment
@@ -116,6 +116,21 @@ def test_a_condition_is_not_tried_before_its_product_has_come(folder):
     assert ("bureau", "required") in [(each.product, each.basis) for each in model.decide(record).orders]
     assert model.decide(record | {"bureau_status": "no_hit"}).decision == "manual"
     assert model.decide(record | {"cash": 1, "rent": 1}, unavailable=["bureau"]).status == "incomplete"
+
+
+def test_a_code_beside_a_no_hit_is_no_value(bundle, folder, tmp_path):
+    overrides = [{"when": "debt > 5", "decision": "bankrupt"}, {"when": "debt IS NULL", "decision": "manual"}]
+    people = applicants(3, 3)[FREE].assign(debt=[9003, 9003, None], cash=1, rent=1)
+    people["bureau_status"], expected = ["hit", "no_hit", "no_hit"], ["bankrupt", "manual", "manual"]
+    model = cate_spark.load(folder, config={"overrides": overrides})
+    assert list(model.predict(people).decision) == expected
+    assert [model.decide(record).decision for record in people.to_dict("records")] == expected
+    operations = Operations(overrides=tuple(Override(**each) for each in overrides))
+    table = pa.Table.from_pandas(people)
+    night_in_process(
+        tmp_path, bundle.model, bundle.card, "a", datetime.date.today(), table, operations=operations
+    )
+    assert list(pd.read_parquet(tmp_path / "a/predictions").sort_values("id").decision) == expected
 
 
 def test_a_policy_is_planned_around_what_its_overrides_require(config):
