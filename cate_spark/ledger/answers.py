@@ -72,7 +72,9 @@ ANSWER_SCHEMA = pa.schema(
         ("values_hash", pa.int64()),  # of its event and its cells
         ("name_read", pa.int32()),  # the day on which the row's file was first read, going by its name
         ("content_read", pa.int32()),  # the day on which that file was first read with this content
-        ("correction_read", pa.int32()),  # the last day on which that content was a new correction, or 0
+        ("copy_read", pa.int32()),  # the day on which that file was first read, as a correction or not
+        ("correction_time", pa.int32()),  # when that content was last a new correction, or 0
+        ("is_new_correction", pa.int32()),  # 1 if the file is a correction that the last run was not given
         ("file", pa.int32()),  # the file's index among tonight's files of answers, sorted by name
         ("position", pa.int64()),  # sorts the rows of one file
         ("fault", pa.string()),  # why the row cannot be read, or null
@@ -182,12 +184,13 @@ class _AnswerRows:
     values_hash: Ints
     name_read: Ints
     content_read: Ints
-    correction_read: Ints
+    copy_read: Ints
+    correction_time: Ints
+    is_new_correction: Ints
 
     @property
     def corrects(self) -> Flags:
-        """Whether each row's file is a correction that the last run was not given."""
-        return self.correction_read == TONIGHT
+        return self.is_new_correction > 0
 
     def take(self, rows: Flags | Ints) -> _AnswerRows:
         return _AnswerRows(*(array[rows] for array in vars(self).values()))
@@ -255,7 +258,7 @@ class AnswerMatcher:
         replaced = {
             "state": rows.event,
             "values_hash": np.where(standing.values_hash < 0, -rows.values_hash, rows.values_hash),
-            "corrected": self.today,
+            "corrected": rows.correction_time,
             # A correction costs nothing and refunds nothing, even if it turns a no-hit into a hit.
             "price": standing.charge,
             "no_hit_discount": 0,
@@ -270,7 +273,7 @@ class AnswerMatcher:
         order, is_old_answer = table.take(row.order), self._is_old_answer(table, row, shape)
         is_old = np.where(row.event == ERROR, _is_old_error(table, row), is_old_answer)
         is_same = np.abs(order.values_hash) == row.values_hash
-        was_replaced = (row.content_read <= order.corrected) & (row.correction_read < order.corrected)
+        was_replaced = (row.copy_read <= order.corrected_on) & (row.correction_time < order.corrected)
         is_old |= was_replaced & ~is_same
         # An earlier model may have hashed other columns, and then its hash cannot be compared with this row's.
         comparable = (order.values_hash != 0) & _have_same_columns(np.abs(order.values_hash), row.values_hash)
@@ -279,7 +282,7 @@ class AnswerMatcher:
         candidates = np.flatnonzero(~is_old & (may_answer | ((row.event == ERROR) & (order.state == ISSUED))))
         # Among the rows for one order tonight's correction wins, then a hit over a no-hit over an error, then the
         # widest row, and then the latest of the earlier corrections.
-        ranks = -row.correction_read, row.columns_lacking, -row.event, ~row.corrects
+        ranks = -row.correction_time, row.columns_lacking, -row.event, ~row.corrects
         candidates = candidates[np.lexsort([each[candidates] for each in ranks])]
         first = candidates[np.unique(row.order[candidates], return_index=True)[1]]
         answers = first[row.event[first] != ERROR]

@@ -25,7 +25,7 @@ from cate_spark.storage.formats import FORMAT, migrate, require_known_format
 
 Digests = dict[str, str]  # the SHA-256 of each file, by name
 # Vendor files, by product and file name: [digest, day the name was first read, day the content was first read].
-# A correction is also listed by its digest, with the day on which it was applied.
+# A correction is also listed by its digest: [digest, time at which it was applied (see TIMES_PER_DAY), day of that].
 FilesRead = dict[str, list[Any]]
 _CONTROL_KEYS = ("rules", "budget", "orders", "overrides", "products")  # of the config
 _NAME = re.compile(r"(\d{8})(?:-[0-9a-f]+)?\.(json|published|work|state|open)")

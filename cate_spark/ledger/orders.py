@@ -28,6 +28,8 @@ NONE = -1  # in place of an index
 COMPARED = 2  # a value of `OrderTable.explored`: the record has been used to test the model's error bound
 # A value of `OrderTable.last_seen`. With it, the orders of a record that comes every night need not change.
 IN_LATEST_RUN = 0
+# A correction's time is its date times this, plus the number of earlier runs on that date that brought corrections.
+TIMES_PER_DAY = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class OrderTable:
     no_hit_discount: Ints  # the part of its price that is not charged for a no-hit
     # A hash of the vendor's row that answered the order, or 0 if none did. It is negative if the row's data goes
     values_hash: Ints  # unused, because an earlier hit already supplied the same columns for the record.
-    corrected: Ints  # the date on which a correction last replaced its answer, or 0
+    corrected: Ints  # the time of the correction that last replaced its answer (see TIMES_PER_DAY), or 0
     last_seen: Ints  # the date on which its record was last in the incoming table, or IN_LATEST_RUN
     lapsed: Ints  # 1 if its record has since come back as a new application, which may buy the product again
     # For a backup's order, a hash of the values that its columns already had, which are not its answer. Otherwise 0.
@@ -91,6 +93,11 @@ class OrderTable:
         return self.is_answered | (self.state == ISSUED)
 
     @property
+    def corrected_on(self) -> Ints:
+        """The date on which a correction last replaced each order's answer, or 0."""
+        return self.corrected // TIMES_PER_DAY
+
+    @property
     def charge(self) -> Ints:
         """What each order costs while it is live, without its fee."""
         return self.price - self.no_hit_discount * (self.state == NO_HIT)
@@ -101,6 +108,14 @@ class OrderTable:
         orders = np.flatnonzero(among & (self.product < shape[0]))
         latest[(self.product.astype(np.intp) * shape[1] + self.record).take(orders)] = orders
         return latest.reshape(shape)
+
+    def foremost(self, candidates: Ints, is_preferred: Flags) -> Ints:
+        """Returns the place of each record's foremost order among these [place, record] indices, which may be NONE.
+
+        That is one of the latest review period, then one that `is_preferred`, and then the latest order.
+        """
+        precedence = (2 * self.period.astype(np.int64) + is_preferred) << 32 | np.arange(len(self))
+        return np.append(precedence, NONE)[candidates].argmax(axis=0)
 
     def latest_of_product(self, among: Flags | bool = True) -> Ints:
         """Returns, for each order, the index of its record's latest order of the same product, or NONE."""

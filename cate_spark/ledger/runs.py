@@ -24,7 +24,8 @@ from cate_spark.storage.locations import TableFile, map_in_threads
 from cate_spark.storage.redaction import rows_removed
 
 MANIFEST, REPORT = "manifest.json", "report.html"
-TABLES = ("plans", "predictions", "rejects", "ledger")
+PREDICTIONS = "predictions"
+TABLES = ("plans", PREDICTIONS, "rejects", "ledger")
 RECORDS = "records"  # a fifth table, written only if the config sets `keep_records`
 RULES = "rules"  # a table of which records met the rules' conditions, written only if there are any
 PUBLISHED = (*TABLES, RECORDS, RULES)

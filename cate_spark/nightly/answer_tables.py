@@ -1,4 +1,4 @@
-"""Opening a nightly run's tables of vendors' answers to orders, and tracking when each file was first read.
+"""Opening a nightly run's tables of vendors' answers to orders.
 
 There are two kinds: "responses" give only each order's status, and "vendor files" bring one paid product's data. The
 ledger (the record of orders) remembers the day on which each file was first read, to tell old files from new answers.
@@ -21,20 +21,16 @@ from cate_spark.config.sections import Product
 from cate_spark.config.spec import Spec
 from cate_spark.data.encoder import Encoder
 from cate_spark.errors import ConfigError, DataError, NoFilesError, did_you_mean, listing
-from cate_spark.ledger.answers import ANSWER_SCHEMA, AS_OF, ATTEMPT, ORDER_ID, STATUS, TONIGHT, AnswerReader
+from cate_spark.ledger.answers import ANSWER_SCHEMA, AS_OF, ATTEMPT, ORDER_ID, STATUS, AnswerReader
 from cate_spark.ledger.commits import FilesRead
 from cate_spark.ledger.orders import NONE
 from cate_spark.ledger.products import ProductChanges
+from cate_spark.nightly.file_history import CORRECTIONS, RESPONSES, FileHistory
 from cate_spark.nightly.platform import Platform
 from cate_spark.readers.file_table import ColumnRequest, ColumnSelection, InputTable
 from cate_spark.readers.parts import text_roles
 from cate_spark.spark.catalog import CATALOG_PREFIX
 from cate_spark.storage.locations import list_files
-
-_REMEMBERED_DAYS = 365  # how long the ledger remembers a file that is no longer read
-_RESPONSES = "/responses/"  # the ledger's prefix for response files; vendor files get the product's name
-_CORRECTIONS = "/corrections/"  # and its prefix, before the product's name, for those given as corrections
-_APPLIED = "/applied/"  # and its prefix for the digest of a correction, by which it is known under any name
 
 VendorLocations = Sequence[tuple[str, str]]  # (product name, location of its vendor files)
 
@@ -82,7 +78,7 @@ class AnswerTables:
             product_numbers([*locations.vendor_files, *locations.corrections], encoder.spec),
         )
         sources = [(NONE, location, "") for location in locations.responses]
-        for kind, own in (("", locations.vendor_files), (_CORRECTIONS, locations.corrections)):
+        for kind, own in (("", locations.vendor_files), (CORRECTIONS, locations.corrections)):
             sources += [(numbers[product], location, kind) for product, location in own]
         opened = [
             platform.open_table(location, (ORDER_ID, STATUS, *_data_columns(spec, product)), text)
@@ -91,35 +87,24 @@ class AnswerTables:
         names = sorted((name, number) for number, table in enumerate(opened) for name in table.file_names)
         rank = {file: place for place, file in enumerate(names)}
 
-        # A correction is remembered only while every run is given it, so that one that is given again applies again.
-        files_read = {
-            name: known
-            for name, known in earlier.items()
-            if today - known[2] <= _REMEMBERED_DAYS and not name.startswith(_CORRECTIONS)
-        }
-        tables, response_files, vendor_file_names = [], {}, {}
+        history, tables, response_files, vendor_file_names = FileHistory(earlier, today), [], {}, {}
         for number, ((product, _, kind), table) in enumerate(zip(sources, opened, strict=True)):
             files = []
             if product == NONE:
-                prefix, digests = _RESPONSES + _stable_location(table), [""] * len(table.file_names)
+                prefix, digests = RESPONSES + _stable_location(table), [""] * len(table.file_names)
             else:
                 prefix, digests = kind + spec.orderable[product].name, table.file_digests()
             for file, digest in zip(table.file_names, digests, strict=True):
                 name = f"{prefix}/{file}"
-                known_digest, name_read, content_read = earlier.get(name, (None, TONIGHT, TONIGHT))
-                days = name_read, content_read if digest and digest == known_digest else TONIGHT
-                correction_read = earlier.get(_APPLIED + digest, (None, 0, 0))[2]
-                if kind and days[1] == TONIGHT:
-                    correction_read, files_read[_APPLIED + digest] = TONIGHT, [digest, today, today]
-                files.append((*days, correction_read, rank[file, number]))
+                past = history.read(name, digest)
+                files.append((*past, rank[file, number]))
                 if product == NONE:
-                    response_files[rank[file, number]] = name, min(name_read, today)
+                    response_files[rank[file, number]] = name, min(past.name_read, today)
                 else:
-                    files_read[name] = [digest, *(min(day, today) for day in days)]
                     vendor_file_names[rank[file, number]] = spec.orderable[product].name, file
             reader = AnswerReader(encoder, product, {}, np.array(files, np.int32).T)
             tables.append(_answer_table(table, reader, changes))
-        return cls(tables, vendor_file_names, files_read, response_files)
+        return cls(tables, vendor_file_names, history.remembered, response_files)
 
     @cached_property
     def estimated_cells(self) -> int:

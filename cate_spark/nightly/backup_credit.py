@@ -32,16 +32,15 @@ def credit_backups(
         return cells
     cells, names, nothing = dict(cells), spec.marker_columns("status"), pa.nulls(size, pa.string())
     outcome = np.maximum(table.state, answers.event_by_order(len(table)))
-    # If several sources were ordered, credit the one in the latest review period, then a hit, then the latest order.
-    precedence = (2 * table.period.astype(np.int64) + (outcome == HIT)) << 32 | np.arange(len(table))
-    claims = np.append(np.where(outcome == NO_HIT, NONE, precedence), NONE)
     latest, found = table.latest((len(spec.orderable), size)), prior_hashes(spec, cells, table)
+    claims = np.where(np.append(outcome, NO_HIT)[latest] == NO_HIT, NONE, latest)
     has_had_hit = table.latest_of_product(outcome == HIT) != NONE  # then unchanged values may be its own
     may_be_answer = np.append((found != 0) & ((found != table.prior_hash) | has_had_hit), False)
     for product, chain in spec.backup_chains.items():
         members = [product, *chain]
         stated = np.array([read_status(cells.get(names[each], nothing)) for each in members])
-        unexplained, claimant = ~(stated == statuses.HIT).any(axis=0), claims[latest[members]].argmax(axis=0)
+        unexplained = ~(stated == statuses.HIT).any(axis=0)
+        claimant = table.foremost(claims[members], outcome == HIT)
         for place, backup in enumerate(chain, 1):
             if names[backup] not in table_columns:
                 theirs = unexplained & (claimant == place) & (stated[place] == statuses.UNANSWERED)

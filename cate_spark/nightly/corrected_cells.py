@@ -30,8 +30,6 @@ def without_uncorrected(
     # The table's data may answer a later order than the corrected one. But a corrected hit comes first in its review
     # period, and values that were there before a backup's order are not its answer.
     is_corrected_hit = (orders.corrected > 0) & (orders.state == HIT)
-    precedence = (2 * orders.period.astype(np.int64) + is_corrected_hit) << 32 | np.arange(len(orders))
-    precedence = np.append(precedence, NONE)
     predates_order = (orders.prior_hash != 0) & (orders.prior_hash == prior_hashes(spec, incoming, orders))
     predates_order &= orders.state != HIT
     corrected_sources = set(orders.product[orders.corrected > 0].tolist())
@@ -40,7 +38,7 @@ def without_uncorrected(
             continue
         is_possible = may_have_supplied(spec, number, incoming, orders, size) & ~predates_order
         candidates = orders.latest((len(spec.orderable), size), is_possible)[sources]
-        last = candidates[precedence[candidates].argmax(axis=0), np.arange(size)]
+        last = candidates[orders.foremost(candidates, is_corrected_hit), np.arange(size)]
         records = np.flatnonzero(
             (last != NONE) & (orders.corrected[last] > 0) & (orders.values_hash[last] > 0)
         )
@@ -73,5 +71,7 @@ def _differ(encoder: Encoder, cells: Cells, product: int, corrected: OrderTable)
     differs &= (event == HIT) | (corrected.state == HIT)
     for source, name in encoder.spec.marker_columns("as_of").items():
         if name in cells:
-            differs &= ~((corrected.product == source) & (to_days(cells[name])[0] >= corrected.corrected + 1))
+            differs &= ~(
+                (corrected.product == source) & (to_days(cells[name])[0] >= corrected.corrected_on + 1)
+            )
     return differs

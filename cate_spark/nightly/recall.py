@@ -1,7 +1,8 @@
 """Recalling a closed record: reading its cells (input values) back from the `records/` table of an earlier run.
 
 A night needs that for a final record whose answer is corrected, or which comes again changed and without its data. It
-cannot know which those are before it has scored, so it then reads just their rows, and scores once more.
+cannot know which those are before it has scored, so it then reads just their rows, and scores once more. A row is out
+of date, and is not recalled, if a later run scored its record without keeping it.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from cate_spark.config.spec import KEPT_COLUMNS, RUN_COLUMNS
 from cate_spark.data.cell_tables import flat, is_not_null, is_true
 from cate_spark.data.ids import hash_buckets, id_keys, key_hashes
 from cate_spark.ledger.orders import day_number
-from cate_spark.ledger.runs import RECORDS, PublishedRun
+from cate_spark.ledger.runs import PREDICTIONS, RECORDS, PublishedRun
 from cate_spark.ledger.state import as_dates, open_rows
+from cate_spark.model.model import PROVISIONAL, STATUSES
 from cate_spark.storage.blobs import Blobs, scatter
 from cate_spark.storage.locations import TableFile
 
-RECALLED = "recalled"  # the label of blobs that have rows of the `open` table, and the column SEQUENCE
+RECALLED = "recalled"  # the label of blobs that have rows of the `open` table, and these two columns
 SEQUENCE = "sequence"  # the place of a row's run among the runs, from the oldest
+IS_KEPT = "is_kept"  # false for a row with no cells, which only says that its run scored the record
 
 
 class WantedRecord(NamedTuple):
@@ -43,6 +46,8 @@ class _Source(NamedTuple):
     sequence: int
     day: int
     products: Mapping[str, Any]  # as in its run's config
+    table: str  # RECORDS or PREDICTIONS
+    keeps_records: bool  # whether its run has both tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +66,13 @@ class Recall:
         files, sources = list[TableFile](), dict[str, _Source]()
         for sequence, run in enumerate(runs):
             day = day_number(date.fromisoformat(run.run_date))
-            if run.manifest and run.manifest["rows"].get(RECORDS) and (since <= day).any():
-                own = run.files_with(RECORDS, hashes[since <= day])
-                source = _Source(sequence, day, run.manifest["config"]["products"])
+            if not (run.manifest and (since <= day).any()):
+                continue
+            products, rows = run.manifest["config"]["products"], run.manifest["rows"]
+            # A run's predictions matter only after a run that has a row for them to outdate.
+            for name in [PREDICTIONS] * bool(files) + [RECORDS] * bool(rows.get(RECORDS)):
+                own = run.files_with(name, hashes[since <= day])
+                source = _Source(sequence, day, products, name, RECORDS in rows)
                 files, sources = files + own, sources | {file.url: source for file in own}
         return cls(table, files, sources)
 
@@ -76,7 +85,8 @@ class Recall:
 
     def _read(self, file: TableFile) -> pa.Table:
         source = self.sources[file.url]
-        rows = pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False)
+        parquet = pq.ParquetFile(pa.BufferReader(file.read()))
+        rows = parquet.read(use_threads=False) if source.table == RECORDS else _not_kept(parquet, source)
         wanted = self.wanted.filter(pc.field("since") <= source.day)
         place = pc.index_in(id_keys(flat(rows[0])), flat(wanted["key"]))
         rows, wanted = rows.filter(place.is_valid()), wanted.take(place.drop_null())
@@ -86,14 +96,23 @@ class Recall:
         table = open_rows(
             flat(wanted["key"]), flat(rows[0]), arrived, cells, _empty_flags(cells, source.products)
         )
-        return table.append_column(SEQUENCE, pa.array(np.full(len(table), source.sequence)))
+        table = table.append_column(IS_KEPT, pa.repeat(source.table == RECORDS, len(table)))
+        return table.append_column(SEQUENCE, pa.repeat(source.sequence, len(table)))
 
 
 def latest_rows(recalled: pa.Table) -> pa.Table:
-    """Returns each record's row from the latest run among these, without the column SEQUENCE."""
+    """Returns each record's row from the latest run among these, if that run kept it, as a row of the `open` table."""
     recalled = recalled.sort_by([(SEQUENCE, "descending")])
     records: Ints = flat(recalled["key"]).dictionary_encode().indices.to_numpy()
-    return recalled.take(np.unique(records, return_index=True)[1]).drop_columns(SEQUENCE)
+    latest = recalled.take(np.unique(records, return_index=True)[1])
+    return latest.filter(latest[IS_KEPT]).drop_columns([IS_KEPT, SEQUENCE])
+
+
+def _not_kept(predictions: pq.ParquetFile, source: _Source) -> pa.Table:
+    """Returns the ids of the records that a run scored and did not keep. No run keeps a provisional record."""
+    rows = predictions.read([predictions.schema_arrow.names[0], "status"], use_threads=False)
+    is_provisional = pc.field("status").cast(pa.string()) == STATUSES[PROVISIONAL]
+    return (rows.filter(is_provisional) if source.keeps_records else rows).select([0])
 
 
 def _empty_flags(cells: Mapping[str, pa.Array], products: Mapping[str, Any]) -> dict[str, pa.Array]:

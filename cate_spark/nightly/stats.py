@@ -214,7 +214,7 @@ def _fill_wanted_records(stats: RunStats, result: StepResult) -> None:
     is_wanted = (result.closed.needs_cells | (result.is_corrected & ~facts.is_incoming)) & ~facts.was_carried
     if len(records := np.flatnonzero(is_wanted)):
         since, period = np.zeros((2, len(facts)), np.int32)
-        np.maximum.at(since, orders.record, np.maximum(orders.issued, orders.corrected))
+        np.maximum.at(since, orders.record, np.maximum(orders.issued, orders.corrected_on))
         np.maximum.at(period, orders.record, orders.period)
         keys = facts.keys.take(records).to_pylist()
         stats.wanted.update(zip(keys, since[records].tolist(), period[records].tolist(), strict=True))

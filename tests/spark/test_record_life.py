@@ -202,11 +202,52 @@ def test_a_correction_stands_under_a_version_that_reads_other_columns(nights, tr
 
     narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
     store(train(without=["cash"], products=narrow), nights.model)
+    assert nights.score(people[FREE], KEEP, on=2, flags=bad).records.debt.isna().all()
     bad = answers(first, people, tmp_path, bad_name, debt=-people.debt)
     run = nights.score(people[FREE], KEEP, on=2, flags=[*bad, *good[:2]])
     scored = run.records.dropna(subset="debt").set_index("id").debt
     assert len(scored) > 20
     assert scored.to_dict() == people.set_index("id").debt[scored.index].to_dict()
+
+
+@pytest.mark.parametrize("given", [["first", "second"], ["first"]])
+def test_the_later_of_two_corrections_on_one_date_stands_under_other_columns(nights, train, tmp_path, given):
+    people = scorecards.applicants(60, 1)
+    first = nights.score(people[FREE])
+    bad = answers(first, people, tmp_path, "bad", debt=-people.debt)
+    nights.score(people[FREE], on=1, flags=bad)
+    files = {
+        name: answers(first, people, tmp_path, name, debt=people.debt + error)[1]
+        for name, error in [("first", 0.25), ("second", 0)]
+    }
+    for file in files.values():
+        nights.score(people[FREE], on=2, flags=["--correction", file, *bad])
+
+    narrow = PRODUCTS | {"bureau": PRODUCTS["bureau"] | {"columns": ["debt"]}}
+    store(train(without=["cash"], products=narrow), nights.model)
+    flags = [*bad[2:], *(flag for name in given for flag in ("--vendor-file", files[name]))]
+    run = nights.score(people[FREE], KEEP, "gates.max_missing_share=1", on=3, flags=flags)
+    scored = run.records.dropna(subset="debt").set_index("id").debt
+    assert (len(scored) > 20) == ("second" in given)
+    assert scored.to_dict() == people.set_index("id").debt[scored.index].to_dict()
+
+
+@pytest.mark.parametrize("keys", [(KEEP,), ()])
+def test_a_kept_row_is_not_recalled_once_its_record_was_scored_with_other_inputs(nights, tmp_path, keys):
+    """On the second date the records come older, and are not kept: they await the landlord, or the run keeps none."""
+    people, rule = scorecards.applicants(40, 1), "rules.landlord={eligible: age > 5, required: age > 5}"
+    first = nights.score(people[FREE], KEEP, rule)
+    bad = answers(first, people, tmp_path, "bad", debt=-people.debt)
+    assert len(nights.score(people[FREE], KEEP, rule, on=1, flags=bad).records) == len(people)
+    cap = "budget.nightly=0.01"  # so that no new order shows the kept rows to be old
+    older = nights.score(people[FREE].assign(age=9), *keys, rule, cap, on=2, flags=bad).predictions
+    outdated = older.id[(older.status == "provisional") | (not keys)]
+    assert outdated.isin(first.orders.query("product == 'bureau'").id).any()
+
+    good = answers(first, people, tmp_path, "good")[1]
+    run = nights.score(people[FREE][:0], KEEP, rule, cap, on=3, flags=["--correction", good])
+    assert not run.predictions.id.isin(outdated).any()
+    assert run.manifest["corrections"]["to_send_again"]
 
 
 def test_a_no_hit_that_is_stated_again_under_other_columns_is_no_correction(nights, train, tmp_path):
