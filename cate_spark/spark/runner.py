@@ -7,11 +7,12 @@ Python workers parse most files, but Spark's own reader parses catalog tables an
 
 from __future__ import annotations
 
+import gc
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 
 import numpy as np
@@ -293,6 +294,7 @@ def _batches_to_blobs(batches: Batches) -> Blobs:
 
 def _to_batches(blobs: Blobs) -> Batches:
     """Yields a task's blobs, as they are computed, in Arrow batches of a few megabytes."""
+    _freeze_imported_objects()
     waiting, size = [], 0
     with _sharing_memory_with_numpy():
         for blob in blobs:
@@ -302,6 +304,16 @@ def _to_batches(blobs: Blobs) -> Batches:
                 waiting, size = [], 0
         if waiting:
             yield _blobs_to_one_batch(waiting)
+
+
+@cache
+def _freeze_imported_objects() -> None:
+    """Hides what a worker has loaded so far from the garbage collector, which PySpark runs in full after every task.
+
+    It is done once in each worker, before a task reads its rows, so that the garbage of later work is still collected.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @contextmanager

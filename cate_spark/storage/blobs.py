@@ -148,9 +148,9 @@ def _cut_by_bucket(label: str, table: pa.Table) -> Blobs:
 def _take(column: pa.ChunkedArray, rows: Ints) -> pa.Array:
     """Returns these rows of a column. For plain numbers, NumPy does that several times as fast as Arrow."""
     cells = flat(column)
-    if cells.null_count or not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
         return cells.take(rows)
-    return pa.array(_values(cells).take(rows))
+    return _from_values(_values(cells).take(rows), _validity(cells).take(rows) if cells.null_count else None)
 
 
 def _narrow_tables(table: pa.Table) -> Iterator[pa.Table]:
@@ -178,10 +178,7 @@ def _take_narrow(field: pa.Field, column: pa.Array, rows: Ints) -> tuple[pa.Fiel
     if not (pa.types.is_signed_integer(column.type) or column.type == pa.float64()):
         return field, column if is_whole else column.take(rows)
     values, in_cents = _narrow_numbers(_values(column) if is_whole else _values(column).take(rows))
-    bits = None
-    if is_valid is not None and not is_valid.all():
-        bits = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
-    cells = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(rows), [bits, pa.py_buffer(values)])
+    cells = _from_values(values, is_valid)
     return pa.field(field.name, cells.type, metadata=_IN_CENTS if in_cents else None), cells
 
 
@@ -225,6 +222,14 @@ def _widened(column: pa.ChunkedArray, field: pa.Field, kind: pa.DataType) -> pa.
         return cells if cells.type == kind else cells.cast(kind, safe=False)
     bits = cells.is_valid().buffers()[1] if cells.null_count else None
     return pa.Array.from_buffers(kind, len(cells), [bits, pa.py_buffer(_values(cells) / 100)])
+
+
+def _from_values(values: np.ndarray, is_valid: Flags | None) -> pa.Array:
+    """Returns the numbers as a column, with no copy. They are null where `is_valid` is given and is false."""
+    bits = None
+    if is_valid is not None and not is_valid.all():
+        bits = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bits, pa.py_buffer(values)])
 
 
 def _validity(column: pa.Array) -> Flags:
